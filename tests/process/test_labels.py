@@ -198,6 +198,15 @@ def test_boxes_come_from_files_keys_and_columns_as_a_list_or_padded(tmp_path, so
     assert batch["boxes"][2].tolist() == [FLIPPED[2][0], [0, 0, 0, 0]]
 
 
+def test_the_classes_of_boxes_come_from_the_same_objects(tmp_path):
+    objects = [[{"bbox": box, "class": box[0]} for box in boxes] for boxes in OBJECTS]
+    samples = [{"jpg": PHOTO, "json": as_json({"objects": each})} for each in objects]
+    fields = {"jpg": "jpg", "boxes": "json.objects.bbox", "labels": "json.objects.class"}
+    batch = batch_of(tmp_path, samples, fields=fields, decode={"boxes": "boxes", "labels": "array"}, pad=True, flip=1)
+    assert (batch["labels"].dtype, batch["labels"].tolist()) == (torch.int64, [[10, 30], [-100, -100], [12, -100]])
+    assert batch["boxes"][0].tolist() == FLIPPED[0]
+
+
 def test_each_field_has_one_type_in_every_batch_and_only_what_varies_is_padded(tmp_path):
     notes = [{"joints": joints, "k": CAMERA} for joints in ([[[1, 2, 2], [3, 4, 1]]], [])]
     samples = [{"jpg": PHOTO, "json": as_json(each)} for each in notes]

@@ -745,13 +745,13 @@ def _check_keys_for_chats(
 def _with_holders_of_labels(
     fields: Mapping[str, str], decode: Mapping[str, Kind], subset: SubsetSettings
 ) -> dict[str, str]:
-    """Let a pick of labels, such as json.boxes, also be a key inside a file or a struct.
+    """Let a pick of labels or an array, such as json.boxes, be a key in a file or a struct.
 
     The fields that may hold that key become its further choices, as in ``json.boxes;json``.
     """
     picks = dict(fields)
     for name, pick in fields.items():
-        if name not in decode or decode[name].name not in LABEL_KINDS:
+        if name not in decode or decode[name].name not in (*LABEL_KINDS, "array"):
             continue
         choices = []
         for choice in choices_in(pick):

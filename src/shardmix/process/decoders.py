@@ -26,7 +26,7 @@ from shardmix.process.kinds import (
     extension_of,
 )
 from shardmix.process.media.arrays import decode_array
-from shardmix.process.media.labels import open_labels
+from shardmix.process.media.labels import decode_inner_array, open_labels
 from shardmix.process.media.maps import open_map
 from shardmix.process.media.rgb import open_frame_array, open_rgb
 from shardmix.read.fields import Column
@@ -140,6 +140,8 @@ def _decode_as_kind(source: Any, context: DecodeContext) -> Any:
         return open_map(source, context)
     if name in LABEL_KINDS:
         return open_labels(source, context)
+    if name == "array" and context.inner_key and not context.kind.read:
+        return decode_inner_array(source, context)
     if name == "array":
         return decode_array(source, context)
     if name == "audio":

@@ -190,6 +190,6 @@ class _NameCheck:
             raise ConfigError(
                 f"decode names the field {printable(name)!r}, but the samples have "
                 f"{first_few(sorted(self._unmatched[name]), 10)}. If the field is rare, list it in "
-                "fields with a ? at its end. Labels inside a file are reached only through fields, "
+                "fields with a ? at its end. Keys inside a file are reached only through fields, "
                 "as in {boxes: json.boxes}"
             )

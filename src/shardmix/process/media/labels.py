@@ -15,6 +15,7 @@ from shardmix.errors import DataError
 from shardmix.process.ambiguity import FUNCTION_PLACEHOLDER, OddLabels
 from shardmix.process.context import DecodeContext
 from shardmix.process.geometry.coordinates import Coordinates
+from shardmix.process.media.arrays import decode_array
 from shardmix.util.nesting import parse_json
 from shardmix.util.npy import is_npy
 from shardmix.util.text import first_few, printable
@@ -45,6 +46,17 @@ def open_labels(source: Any, context: DecodeContext) -> StoredLabels | None:
     if kind.name == "points":
         return StoredLabels(_as_points(values, kind))
     return StoredLabels(_as_cameras(values, kind))
+
+
+def decode_inner_array(source: Any, context: DecodeContext) -> Any:
+    """Decode a key inside a file or a struct as the kind `array`, as for the classes of boxes."""
+    source = parse_json(source) if isinstance(source, str) else source
+    value = _value_at(source, context.inner_key, context.is_optional)
+    if value is None:
+        return None
+    if type(value) is list and not value:
+        return np.zeros(0, np.int64)  # as floats, it would make floats of its batch's integers
+    return decode_array(value, context)
 
 
 def _parsed(source: Any, kind: Kind) -> Any:
