@@ -120,6 +120,21 @@ def test_padding_stays_zero_unless_it_has_a_colour(tmp_path, fill):
         assert not batch["clip.npy"][0, 2:].any()
 
 
+def test_no_picture_is_cleared_by_sizes_that_are_not_of_its_padding(tmp_path):
+    def mirrored(samples):
+        batch = shardmix.collate(samples)
+        return batch | {"png": batch["png"].flip(-1, -2)}
+
+    shapes = [{"png": saved(noise(0, *shape, 3) | 1)} for shape in ((8, 16), (16, 8))]
+    batch, plain = both(mix_of(tmp_path, shapes, resize={"short": 8}, pad=True, collate=mirrored))
+    assert_normalized(batch["png"][0, :, 8:], plain["png"][0, :, 8:])
+
+    black = [{"png": saved(np.zeros((8, 8, 3), np.uint8))}] * 2
+    extents = {"png_sizes": np.array([2, 2]), "png_lengths": 1}
+    batch, plain = both(mix_of(tmp_path, black, decode=True, pad=True, transform=lambda sample: sample | extents))
+    assert_normalized(batch["png"], plain["png"])
+
+
 def test_photos_are_found_after_a_transform_and_in_any_container(tmp_path):
     def collate(samples):
         pixels = shardmix.collate(samples)["png"]
@@ -209,12 +224,13 @@ def steered_run(loader):
     return steps, loader.progress(), loader.stats()["batches"], loader.stats()["samples"]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+@pytest.mark.parametrize(("workers", "pins"), [(0, False), (0, True), (2, True)])
 @pytest.mark.parametrize("access", ["seek", "sequential"])
-def test_the_batch_ahead_changes_no_position(tmp_path, workers, access):
+def test_the_batch_ahead_changes_no_position(tmp_path, workers, pins, access):
     subsets = {name: shardmix.Subset(write_subset(tmp_path, name, [10, 10]), access=access) for name in "ab"}
     mix = shardmix.Mixer(subsets, 4, stop={"steps": 12}, decode=True)
-    options = {"num_workers": workers, "persistent_workers": bool(workers)}
+    options = {"num_workers": workers, "persistent_workers": bool(workers), "pin_memory": pins}
     assert steered_run(Loader(mix, device="meta", **options)) == steered_run(Loader(mix, **options))
 
 

@@ -19,6 +19,7 @@ from shardmix.util.allocator import ArrayRecycler
 from shardmix.util.text import first_few, printable
 
 _CACHED_VALUES = 2**18  # so many floats stay in the processor's cache between two steps
+_VIDEO_AXES = 4
 _NAME_THE_FIELDS = 'as in normalize={"mean": ..., "std": ..., "fields": ["pixel_values"]}'
 
 
@@ -92,7 +93,8 @@ class Normalizer:
         """
         if not self._settings.pad or name in self._settings.fills:
             return None, None
-        return fields.get(f"{name}_lengths"), fields.get(f"{name}_sizes")
+        sizes = fields.get(f"{name}_sizes") if self._settings.pads_pictures else None
+        return fields.get(f"{name}_lengths"), sizes
 
     def _field(self, name: str | int, value: Any, lengths: Any, sizes: Any) -> Any:
         """Normalize a tensor of photos, or each one in some lists."""
@@ -111,7 +113,8 @@ class Normalizer:
             dtype = str(value.dtype).removeprefix("torch.")
             raise _not_a_photo(name, f"{dtype} {list(value.shape)}")
         floats = self._to_floats(value)
-        _clear_padding(floats, lengths, sizes)
+        if lengths is not None or sizes is not None:
+            floats.masked_fill_(_is_padding(value, lengths, sizes), 0)
         return floats
 
     def _to_floats(self, pixels: torch.Tensor) -> torch.Tensor:
@@ -138,27 +141,31 @@ def _entry(extents: Any, key: Any) -> Any:
     return None if extents is None else extents[key]
 
 
-def _clear_padding(floats: torch.Tensor, lengths: Any, sizes: Any) -> None:
-    """Set what `pad` has added back to zero. No value is read from the device for this.
+def _is_padding(pixels: torch.Tensor, lengths: Any, sizes: Any) -> torch.Tensor:
+    """Return a mask [..., 1, H, W] of what `pad` has added. Nothing is read back from the device.
+
+    Only black pixels count, since `collate` may have moved or blended the pictures afterwards.
 
     Args:
-        floats: Photos [..., 3, H, W], or videos [..., T, 3, H, W].
+        pixels: Photos [..., 3, H, W], or videos [..., T, 3, H, W].
         lengths: The number of frames [...] of each video, or None.
         sizes: The height and width [..., 2] of each photo or video, or None.
     """
-    if lengths is not None and floats.ndim > 3:
-        _clear_beyond(floats, -4, torch.as_tensor(lengths, device=floats.device))
+    is_beyond = torch.zeros((), dtype=torch.bool, device=pixels.device)
+    if lengths is not None:
+        frames = torch.as_tensor(lengths, device=pixels.device)
+        if pixels.ndim >= frames.ndim + _VIDEO_AXES:
+            is_beyond = _is_beyond(pixels, -_VIDEO_AXES, frames)
     if sizes is not None:
-        heights, widths = torch.as_tensor(sizes, device=floats.device).unbind(-1)
-        _clear_beyond(floats, -2, heights)
-        _clear_beyond(floats, -1, widths)
+        heights, widths = torch.as_tensor(sizes, device=pixels.device).unbind(-1)
+        is_beyond = is_beyond | _is_beyond(pixels, -2, heights) | _is_beyond(pixels, -1, widths)
+    return is_beyond & (pixels.amax(-3, keepdim=True) == 0)
 
 
-def _clear_beyond(floats: torch.Tensor, axis: int, stops: torch.Tensor) -> None:
-    """Set each sample's values to zero from its stop on, along an axis that counts from the end."""
-    places = torch.arange(floats.shape[axis], device=floats.device).view(-1, *[1] * (-axis - 1))
-    stops = stops.reshape(*stops.shape, *[1] * (floats.ndim - stops.ndim))
-    floats.masked_fill_(places >= stops, 0)
+def _is_beyond(pixels: torch.Tensor, axis: int, stops: torch.Tensor) -> torch.Tensor:
+    """Mark each sample's places from its stop on, along an axis that counts from the end."""
+    places = torch.arange(pixels.shape[axis], device=pixels.device).view(-1, *[1] * (-axis - 1))
+    return places >= stops.reshape(*stops.shape, *[1] * (pixels.ndim - stops.ndim))
 
 
 def _not_a_photo(name: str | int, found: str) -> ConfigError:
