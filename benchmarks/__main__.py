@@ -24,6 +24,7 @@ BENCHMARKS = {
     "tokens": ("tokens.command", "tokens per second from token files, beside Megatron, litdata and Grain"),
     "chat": ("chat", "packed chats, beside the bare template and tokenizer"),
     "folder": ("folder", "a folder of JPEGs with random crops, beside a DataLoader over Pillow"),
+    "views": ("views", "DINO's ten views beside Pillow and DALI, and the cost of normalize"),
     "selection": ("selection", "selecting from 100 million Parquet rows"),
     "holdout": ("holdout", "what a hold-out costs training, and what evaluating it reads"),
     "expand": ("expand", "the bytes that expand fetches of short and long recordings"),
