@@ -18,7 +18,7 @@ from shardmix.torch.containers import entries_of, with_entries
 from shardmix.util.allocator import ArrayRecycler
 from shardmix.util.text import first_few, printable
 
-_CACHED_VALUES = 2**18  # so many floats stay in the processor's cache between two steps
+_CACHED_VALUES = 2**17  # so many floats stay in the processor's cache between two steps
 _VIDEO_AXES = 4
 _NAME_THE_FIELDS = 'as in normalize={"mean": ..., "std": ..., "fields": ["pixel_values"]}'
 
@@ -118,17 +118,26 @@ class Normalizer:
         return floats
 
     def _to_floats(self, pixels: torch.Tensor) -> torch.Tensor:
+        if pixels.is_cpu and pixels.numel():
+            return self._to_floats_in_chunks(pixels)
         if pixels.device not in self._on_device:
             self._on_device[pixels.device] = self._coefficients.to(pixels.device)
         scale, shift = self._on_device[pixels.device]
-        if not pixels.is_cpu or not pixels.numel():
-            return torch.addcmul(shift, pixels, scale)
+        return torch.addcmul(shift, pixels, scale)
+
+    def _to_floats_in_chunks(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Convert and scale a few planes at a time, since the CPU has no kernel that does both."""
         floats = torch.from_numpy(self._memory.empty(pixels.shape, np.float32))
-        shape = pixels.shape[-3:]
-        count = max(1, _CACHED_VALUES // shape.numel())
-        sources = pixels.reshape(-1, *shape).split(count)
-        for source, target in zip(sources, floats.view(-1, *shape).split(count)):
-            target.copy_(source).mul_(scale).add_(shift)
+        area = pixels.shape[-2:].numel()
+        sources = pixels.reshape(-1, 3, area)
+        targets = floats.view(-1, 3, area)
+        count = max(1, _CACHED_VALUES // area)
+        for channel, (scale, shift) in enumerate(self._coefficients.view(2, 3).T):
+            factor = scale.item()
+            chunks = zip(sources[:, channel].split(count), targets[:, channel].split(count))
+            for source, target in chunks:
+                target.copy_(source)
+                torch.add(shift, target, alpha=factor, out=target)
         return floats
 
 
