@@ -12,7 +12,11 @@ import torch
 from PIL import Image
 
 import shardmix
+from shardmix.catalog.selecting.lengths.source import LengthSource
+from shardmix.catalog.selecting.tokens.tokenizer import Tokenizers
 from shardmix.cli.preview import ContactSheet
+from shardmix.config.settings import Settings
+from shardmix.formats.registry import FORMATS
 from tests.process.test_geometry import centre_of
 from tests.support.data import cli_json
 from tests.support.pictures import as_stored, batch_of, decoded, mix_of, npy, pasted, saved, shard_of
@@ -205,6 +209,22 @@ def test_the_classes_of_boxes_come_from_the_same_objects(tmp_path):
     batch = batch_of(tmp_path, samples, fields=fields, decode={"boxes": "boxes", "labels": "array"}, pad=True, flip=1)
     assert (batch["labels"].dtype, batch["labels"].tolist()) == (torch.int64, [[10, 30], [-100, -100], [12, -100]])
     assert batch["boxes"][0].tolist() == FLIPPED[0]
+
+
+def test_an_npy_file_is_not_looked_for_in_the_field_that_it_is_named_after():
+    given = {"fields": {"x": "jpg.npy?", "y": "json.y"}, "decode": {"x": "array", "y": "array"}}
+    settings = Settings.model_validate({"subsets": {"s": "s.tar"}, **given})
+    assert settings.for_samples_of("s").fields == {"x": "jpg.npy?", "y": "json.y;json"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "pick", "key"),
+    [("tar", "mel.npy", '__length__=["mel.npy"]'), ("parquet", "a.state", '__length__=["a.state"] exact')],
+)
+def test_the_length_of_an_array_has_the_key_that_released_indexes_use(kind, pick, key):
+    given = {"fields": {"x": pick}, "decode": {"x": "array"}, "length": "x", "batching": "by_length", "batch_budget": 9}
+    settings = Settings.model_validate({"subsets": {"s": f"s.{kind}"}, **given})
+    assert LengthSource.of(settings, "s", Tokenizers(settings)).value(None, FORMATS[kind]).cache_key == key
 
 
 def test_each_field_has_one_type_in_every_batch_and_only_what_varies_is_padded(tmp_path):

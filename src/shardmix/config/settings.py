@@ -45,6 +45,7 @@ from shardmix.errors import ConfigError
 
 T = TypeVar("T")
 
+_ARRAY_FILES = (".npy", ".npz")  # A pick that ends so is a file, and no key in another.
 _CHAT_EXTENSIONS = ("", ".json", ".txt")  # of a column, and of the files in a tar
 
 
@@ -756,6 +757,8 @@ def _with_holders_of_labels(
         choices = []
         for choice in choices_in(pick):
             choices.append(choice)
+            if choice.lower().endswith(_ARRAY_FILES):
+                continue
             while (choice := choice.rpartition(".")[0]) and choice not in subset.join:
                 choices.append(choice)
         picks[name] = ";".join(dict.fromkeys(choices)) + ("?" if pick.endswith("?") else "")

@@ -65,7 +65,7 @@ class LengthSource(NamedTuple):
         edition = RAW if settings.raw_lengths else ""
         if name in settings.subsets[subset].values and not settings.packs_tokens:
             return cls(name, {None: [name]}, None, {None: {}}, edition, is_function=True)
-        pick = (settings.for_samples_of(subset).fields or {}).get(name, name)
+        pick = settings.listed_fields_of(subset).get(name, name)
         if settings.packs_tokens:
             pick = settings.document_pick_of(subset)
         source_of = settings.subsets[subset].source_of
