@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from shardmix import ConfigError, DataError, Loader, Mixer, Subset
+from shardmix.catalog.selecting import prepared
 from shardmix.cli.check_jobs import check_jobs
 from shardmix.mixture.opening import load_settings
 from shardmix.read import named_files
@@ -405,6 +406,43 @@ def test_values_look_into_the_files_and_fetch_each_once(tmp_path, server, monkey
     )
     for batch in Mixer({"s": buckets}, 4, batching="per_subset", stop="once"):
         assert {n % 3 == 1 for n in batch["n"].tolist()} == {batch["image"].shape[2] > batch["image"].shape[3]}
+
+
+@pytest.mark.parametrize("kept_in", ["cache", "prepared", "index", "remote"])
+@pytest.mark.parametrize("by_function", [False, True])
+def test_values_notice_a_file_that_was_missing_and_files_that_are_replaced(
+    tmp_path, server, monkeypatch, kept_in, by_function
+):
+    if kept_in == "prepared":
+        monkeypatch.setattr(prepared, "LARGE", 1)
+    rows, folder = pictures(tmp_path, [(32, 64), (64, 32)] * 2)
+    subset = {"shards": rows, "files": {"image": f"{server.url}/images" if kept_in == "remote" else folder}}
+    if by_function:
+        subset |= {"decode": True, "values": {"wide": f"{__name__}:is_wide"}, "where": {"wide": True}}
+    else:
+        subset |= {"where": {"image.width": {"min": 64}}}
+    config = write_config(
+        tmp_path / "mix.json", subsets={"s": subset}, stop="once", shuffle=False, on_error="substitute"
+    )
+
+    def selected():
+        return [sample["n"] for sample in Mixer.from_config(config).samples()]
+
+    lacks_a_file = by_function or kept_in != "index"  # which indexing tolerates only in a function
+    if lacks_a_file:
+        os.unlink(f"{folder}/2.jpg")
+    if kept_in == "index":
+        index(config)
+    if lacks_a_file:
+        assert selected() == [0]
+        server.forget()
+        assert selected() == [0]
+        assert "/images/1.jpg" not in file_requests(server)
+    put(tmp_path / "images", {"2.jpg": image_bytes(32, 64, "JPEG")})
+    assert selected() == [0, 2]
+    if kept_in != "remote":
+        put(tmp_path / "images", {"1.jpg": image_bytes(100, 300, "JPEG")})
+        assert selected() == [0, 1, 2]
 
 
 def test_a_speech_manifest_with_lengths_and_an_index_that_moves(tmp_path, server):

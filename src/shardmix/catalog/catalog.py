@@ -16,6 +16,7 @@ from shardmix.catalog.row_paths import FileNames, Partitions
 from shardmix.catalog.value_functions import ValueFunction
 from shardmix.errors import DataError
 from shardmix.formats.base import ShardFormat, Summary
+from shardmix.storage.file_sizes import FileSizes
 from shardmix.util import urls
 from shardmix.util.arrays import Ints, find_runs
 from shardmix.util.text import printable
@@ -115,6 +116,8 @@ class Catalog:
     stretch_tokens: int = 0
     # The columns that name loose files, each with the folder that those lie below.
     file_folders: Mapping[str, str] = field(default_factory=dict)
+    # What was seen of those files by the values that this process has gathered or loaded.
+    file_sizes: FileSizes = field(default_factory=FileSizes)
     # Under `format: folder`, its address. The shards then list its files, in the user's cache.
     folder: str | None = None
 

@@ -174,7 +174,7 @@ def _value_files(
     files = {}
     for value, results in engine.gather(storage, shard_format, job.url, missing).items():
         url = job.part(value_files.suffix(value.cache_key))
-        files[url] = value_files.encode(results, value.cache_key, mark)
+        files[url] = value_files.encode_results(value, results, mark)
     return files
 
 
@@ -209,7 +209,9 @@ def _outline_file(
 
 def _has_values(job: IndexJob, storage: Storage, value: SampleValue, mark: int) -> bool:
     data = storage.find(job.part(value_files.suffix(value.cache_key)))
-    return value_files.decode(data, value.cache_key, mark, FORMATS[job.format]) is not None
+    check = value_files.file_check(value, storage)
+    stored = value_files.decode(data, value.cache_key, mark, FORMATS[job.format], check_files=check)
+    return stored is not None
 
 
 def _write(job: IndexJob, files: Mapping[str, bytes]) -> None:

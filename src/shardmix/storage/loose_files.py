@@ -81,6 +81,16 @@ class FileFolder:
             return self.storage.stat(address).size
         return local.stat(self._inside(os.path.realpath(address))).size
 
+    def size_if_readable(self, name: str) -> int | None:
+        """Return a file's size, or None if `read` would raise `DataError`."""
+        try:
+            size = self.size(name)
+        except DataError:
+            return None
+        if not (self.is_remote or os.path.isfile(address_below(self.address, name))):
+            return None
+        return size if size <= self.storage.limits.member_bytes else None
+
     def _read_local(self, path: str, check_size: Callable[[int], None]) -> bytes:
         with local.os_errors(), open(path, "rb", buffering=0, opener=self._open) as file:
             result = os.fstat(file.fileno())
@@ -191,6 +201,11 @@ class NamedFiles:
         by_name = dict(zip(names, list(results)))
         for cell in cells:
             cell.keep([by_name[name] for name in cell.names])
+
+    def sizes(self) -> list[tuple[str, int | None]]:
+        """Return each name with its size or with None for an error, if `read` has been called."""
+        pairs = zip(self.names, self._contents or ())
+        return [(name, len(data) if isinstance(data, bytes) else None) for name, data in pairs]
 
     def keep(self, contents: list[bytes | DataError]) -> None:
         """Take the result for each name, which `read` then gives."""

@@ -31,6 +31,7 @@ Result: TypeAlias = tuple[dict[str, Any], NDArray[Any]]  # facts that fit in JSO
 
 LARGE = 2**20  # samples. A result for fewer is quick to compute again
 _FOLDER = "prepared-v2"
+_FILES = "loose files"  # a fact that only this module sees
 _KEPT_BYTES = 2**32  # of the results that this process has not used
 _ALIGNMENT = 64
 _HELD_BYTES = 2**24  # a larger array of a result is made in a file
@@ -61,16 +62,35 @@ def once(
 
     def make_file() -> list[Any]:
         _evict_old_results()
-        return _encode(make())
+        facts, array = make()
+        if any(catalog.file_folders for catalog in catalogs):
+            facts = facts | {_FILES: [catalog.file_sizes.entries() for catalog in catalogs]}
+        return _encode((facts, array))
+
+    def load() -> Result | None:
+        found = _load(path)
+        return found if found and _has_same_files(found, catalogs, storage) else None
 
     def unpack(parts: list[Any]) -> Result | None:
         return _decode(b"".join(parts))
 
-    result = index_cache.load_or_make(path, lambda: _load(path), make_file, unpack)
+    result = index_cache.load_or_make(path, load, make_file, unpack)
     assert result is not None
     with contextlib.suppress(OSError):
         os.utime(path)
+    result[0].pop(_FILES, None)
     return result
+
+
+def _has_same_files(result: Result, catalogs: Sequence[Catalog], storage: Storage) -> bool:
+    """Tell whether the loose files are unchanged whose values a result may go by."""
+    facts, _ = result
+    return all(
+        catalog.file_sizes.confirm(
+            entries, catalog.file_folders, storage.with_options(catalog.storage_options)
+        )
+        for catalog, entries in zip(catalogs, facts.get(_FILES, ()))
+    )
 
 
 def empty_array(length: int, dtype: np.dtype[Any]) -> NDArray[Any]:

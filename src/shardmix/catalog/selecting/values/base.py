@@ -17,6 +17,7 @@ from shardmix.errors import DataError
 from shardmix.formats.base import ShardFormat
 from shardmix.formats.tables import Columns, ParsedSamples
 from shardmix.storage import local
+from shardmix.storage.file_sizes import FileSizes
 from shardmix.storage.storage import digest
 from shardmix.util import urls
 from shardmix.util.arrays import Ints
@@ -91,6 +92,9 @@ class SampleValue(abc.ABC):
     file_folders: Mapping[str, str] = {}
     """The folder of each such column, once `with_folders` has bound the value to a shard."""
 
+    file_sizes: FileSizes | None = None
+    """What was seen of those files, once the bound value has been computed or loaded."""
+
     def __init__(self, cache_key: str, name: str) -> None:
         self.cache_key = cache_key
         self.name = name
@@ -112,6 +116,7 @@ class SampleValue(abc.ABC):
         prefix = f"__files__={digest(places)} "
         bound = copy.copy(self)
         bound.file_folders = used
+        bound.file_sizes = FileSizes()
         bound.is_costly = True
         bound.cache_key = prefix + self.cache_key
         bound.other_cache_key = self.other_cache_key and prefix + self.other_cache_key

@@ -34,7 +34,16 @@ def compute_from_files(
                 results[value] += value.compute(part_block).to_list()
             else:
                 results[value] += [_of_row(value, fields_of[value], row, block) for row in part]
+            _note_sizes(value, part)
     return {value: Values(entries) for value, entries in results.items()}
+
+
+def _note_sizes(value: SampleValue, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Tell a value the sizes of the files that were read for some rows."""
+    assert value.file_sizes is not None
+    for column in value.file_folders:
+        cells = [row[column] for row in rows if type(row.get(column)) is NamedFiles]
+        value.file_sizes.add((column, name, size) for cell in cells for name, size in cell.sizes())
 
 
 def _of_row(

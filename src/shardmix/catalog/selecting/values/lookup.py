@@ -101,6 +101,9 @@ def measure_shard(
             position += size
         if position != count:
             storage.config.tolerate(catalog.wrong_count(shard, position))
+    for value in stored:
+        if value.file_sizes:
+            catalog.file_sizes.add(value.file_sizes.entries())
     unreadable = max(0, count - position)
     if unreadable or not position:  # an empty shard needs one part too, for the results' types
         missing = dict.fromkeys(stored, Values([None] * unreadable))
@@ -143,10 +146,12 @@ def in_shared_index(
     if origin.offsets != "index":
         return None
     row = catalog.rows[shard]
+    mark = int(row["mark"])
+    check = value_files.file_check(value, storage)
     for cache_key in filter(None, [value.cache_key, value.other_cache_key]):
         suffix = value_files.suffix(cache_key)
         data = storage.find(shared_index.part_file(origin.place, int(row["part"]), suffix))
-        results = value_files.decode(data, cache_key, int(row["mark"]), catalog.format)
+        results = value_files.decode(data, cache_key, mark, catalog.format, check_files=check)
         if results is not None:
             return results
     return None
@@ -270,9 +275,9 @@ class _CachedValues:
 
     def store(self, value: SampleValue, results: list[Any]) -> list[Any]:
         """Write a value's results, and return them as other processes will load them."""
-        data = value_files.encode(results, value.cache_key, self._version)
+        data = value_files.encode_results(value, results, self._version)
         cache_entries.write(self._file(value), data)
-        stored = self._decode(value, data)
+        stored = value_files.decode(data, value.cache_key, self._version, self._format)
         return results if stored is None else stored
 
     def _file(self, value: SampleValue) -> str:
@@ -280,4 +285,7 @@ class _CachedValues:
         return self._format.cache_path(self._storage, self._url, suffix)
 
     def _decode(self, value: SampleValue, data: bytes | None) -> list[Any] | None:
-        return value_files.decode(data, value.cache_key, self._version, self._format)
+        check = value_files.file_check(value, self._storage)
+        return value_files.decode(
+            data, value.cache_key, self._version, self._format, check_files=check
+        )

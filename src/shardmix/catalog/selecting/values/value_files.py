@@ -6,14 +6,19 @@ Released versions have written these files, so their names and their format must
 import json
 import re
 import zlib
+from collections.abc import Callable
 from decimal import Decimal
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 from shardmix.catalog.selecting.values.arrays import Unusable
+from shardmix.catalog.selecting.values.base import SampleValue
 from shardmix.catalog.selecting.values.file_fields import COMPRESSIONS
 from shardmix.formats.base import ShardFormat
-from shardmix.storage.storage import digest
+from shardmix.storage.storage import Storage, digest
 from shardmix.util.text_fields import JSON_EXTENSIONS
+
+FileCheck: TypeAlias = Callable[[list[Any]], bool]
 
 VERSION = 1
 _REVISION = 2  # of the rules by which values are gathered. Files of the first do not state theirs
@@ -32,8 +37,25 @@ def suffix(cache_key: str) -> str:
     return f"{digest(cache_key)}.values"
 
 
+def encode_results(value: SampleValue, results: list[Any], shard_version: object) -> bytes:
+    """Return the file for a value that has just been gathered."""
+    files = value.file_sizes.entries() if value.file_sizes else None
+    return encode(results, value.cache_key, shard_version, files=files)
+
+
+def file_check(value: SampleValue, storage: Storage) -> FileCheck | None:
+    """Return what `decode` needs for a value that may have been gathered from loose files."""
+    if value.file_sizes is None:
+        return None
+    return partial(value.file_sizes.confirm, folders=value.file_folders, storage=storage)
+
+
 def encode(
-    values: list[Any], cache_key: str, shard_version: object, stamps: list[str] | None = None
+    values: list[Any],
+    cache_key: str,
+    shard_version: object,
+    stamps: list[str] | None = None,
+    files: list[Any] | None = None,
 ) -> bytes:
     """Return the content of a value's file.
 
@@ -42,6 +64,7 @@ def encode(
         cache_key: Names the value.
         shard_version: Anything that fits in JSON and changes with the shard.
         stamps: The dates of local files that the values depend on.
+        files: What was seen of the loose files that they were gathered from.
     """
     if cache_key.endswith(WITH_UNUSABLE):
         values = list(map(_write_unusable, values))
@@ -54,6 +77,8 @@ def encode(
     }
     if stamps:
         document["stamps"] = stamps
+    if files:
+        document["files"] = files
     if Decimal in map(type, values):  # they are written as text, which loses no digit
         document["decimals"] = True
     return zlib.compress(json.dumps(document, default=str).encode())
@@ -65,6 +90,7 @@ def decode(
     shard_version: object,
     shard_format: ShardFormat | None = None,
     stamps: list[str] | None = None,
+    check_files: FileCheck | None = None,
 ) -> list[Any] | None:
     """Return the values in a file, or None if it is absent, corrupt or out of date.
 
@@ -74,6 +100,7 @@ def decode(
         shard_version: The same.
         shard_format: If it is given, fewer files of the first revision have to be distrusted.
         stamps: If there are any, the file must have been written with the same.
+        check_files: Tells whether the `files` that were given to `encode` are still the same.
     """
     try:
         unpacker = zlib.decompressobj()
@@ -82,6 +109,8 @@ def decode(
         if identity != (VERSION, cache_key, shard_version) or not unpacker.eof:
             return None
         if stamps and document.get("stamps") != stamps:
+            return None
+        if check_files and not check_files(document.get("files", [])):
             return None
         values = list(document["values"])
         if "revision" not in document and _may_be_wrong(values, cache_key, shard_format):
