@@ -29,6 +29,7 @@ BENCHMARKS = {
     "holdout": ("holdout", "what a hold-out costs training, and what evaluating it reads"),
     "expand": ("expand", "the bytes that expand fetches of short and long recordings"),
     "files": ("named_files", "loose files that rows name, from a disk, over HTTPS and from S3"),
+    "clips": ("clips", "random clips of video and sound, beside a bare PyAV seek and Energon"),
     "after": ("after", "save_used and after, with 100 million samples on 2,048 lanes"),
     "tracing": ("tracing", "finding a key's steps in the history of a million steps"),
     "row-groups": ("row_groups", "memory with large row groups"),

@@ -4,6 +4,7 @@ import functools
 import io
 import itertools
 import json
+import os
 
 import av
 import numpy as np
@@ -11,10 +12,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+import typer
+from PIL import Image
 
 import shardmix
+from shardmix.cli import check
+from shardmix.cli.preview import ContactSheet
+from shardmix.mixture import sizing
 from shardmix.process.media import audio
 from shardmix.process.media.video_frames import VideoFrames
+from shardmix.util.containers import evenly_spaced_stamps
+from tests.support.data import write_config
 from tests.support.media import encoded, frame_numbers, numbered_video, sound_file, sound_packets
 from tests.support.pictures import batch_of, decoded, mix_of, npy, saved, shard_of, video_file
 
@@ -164,6 +172,21 @@ def test_a_flash_and_its_click_agree_under_every_clip(name):
                 assert not is_flash or abs(around.argmax() - 100) <= 32
                 compared += is_flash
     assert compared >= 4
+
+
+@pytest.mark.parametrize("name", ["b-frames", "open groups"])
+def test_every_clip_at_a_constant_rate_is_found_without_listing_all_packets(name, monkeypatch):
+    monkeypatch.delattr(VideoFrames, "_count_packets")
+    for first in range(0, 38):
+        assert frame_numbers(frames(video(name), frames=2, stride=2, start=first / 10)[0]) == [first, first + 2]
+
+
+def test_a_header_that_only_seems_to_show_a_constant_rate_is_not_trusted():
+    data = numbered_video(10, times=[0, 10, 20, 30, 35, 40, 60, 70, 80, 90], bf=0, qp=5)
+    with av.open(io.BytesIO(data)) as container:
+        assert evenly_spaced_stamps(container, container.streams.video[0])
+    assert frame_numbers(frames(data, start=0.3, seconds=0.4)[0]) == [3, 4, 5, 6]
+    assert frame_numbers(frames(data, start=0.5, frames=2, fps=10)[0]) == [5, 6]
 
 
 def test_only_the_groups_of_a_clip_reach_the_decoder(monkeypatch):
@@ -316,6 +339,22 @@ def test_segments_are_samples_in_batches_by_their_own_length(tmp_path, layout, t
     assert sorted(found) == [(number, entry) for number in range(12) for entry in range(number % 4)]
 
 
+def test_a_recording_is_fetched_about_once_although_its_segments_lie_in_many_buckets(tmp_path, server, monkeypatch):
+    monkeypatch.setattr(sizing, "WINDOW_BYTES", 2**22)
+    lengths = np.random.default_rng(0).uniform(1, 10, (40, 12)).round(2).tolist()
+    samples = [
+        {"bin": bytes(240000), "json": json.dumps({"each": [{"s": s} for s in row]}).encode()} for row in lengths
+    ]
+    first = shard_of(tmp_path, samples, "d0.tar")
+    for number in range(1, 6):
+        os.link(first, tmp_path / f"d{number}.tar")
+    subset = {"shards": f"{server.url}/d{{0..5}}.tar", "expand": "json.each", "length": "json.each.s", "access": "seek"}
+    mix = shardmix.Mixer({"d": subset}, batching="by_length", batch_budget=30, buffer_bytes=2**24, stop="total")
+    server.log.clear()
+    assert sum(len(batch["bin"]) for batch in mix) == 240 * 12
+    assert sum(length for *_, length in server.log) < 1.5 * 240 * 240000
+
+
 def test_segments_are_packed_by_their_own_length(tmp_path):
     segments = [{"start": entry, "seconds": 1 + entry % 2} for entry in range(4)]
     samples = [{"wav": ramp(6), "json": json.dumps({"segments": segments}).encode()}] * 2
@@ -407,3 +446,54 @@ def test_the_hubs_array_with_its_rate_is_audio(tmp_path, layout):
 def test_clips_that_cannot_work_are_refused(kind, message):
     with pytest.raises(shardmix.ConfigError, match=message):
         shardmix.Mixer({"d": {"shards": "d.tar", "values": {"loudest": len}}}, decode={"x": kind})
+
+
+def test_the_preview_draws_a_strip_of_frames_and_a_waveform(tmp_path):
+    decode = {"v": {"video": {"frames": 8, "start": 1.2}}, "sound": "audio"}
+    mix = mix_of(tmp_path, [{"mp4": video("b-frames")}], fields={"v": "mp4", "sound": "mp4"}, decode=decode)
+    sheet = ContactSheet(str(tmp_path / "sheet.png"))
+    sheet.add(next(iter(mix)))
+    sheet.save(mix.core.mixture.settings)
+    tiles = np.asarray(Image.open(tmp_path / "sheet.png"))[42:170, 8:-8].reshape(128, 6, 128, 3)
+    assert np.round(tiles[64, :5, 64, 0] / 20).tolist() == [2, 4, 6, 8, 9]  # the last digits of 12 to 19
+    is_wave = (tiles[:, 5] == (0x1F, 0x6F, 0xB2)).all(axis=2)
+    assert np.flatnonzero(is_wave[32]).tolist() == [35]  # the click of frame 14, at 0.22 of 0.8 s
+
+
+def test_segments_go_through_a_history_and_a_later_run(tmp_path):
+    subset, _ = write_talks(tmp_path, "tar")
+    subset |= {
+        "expand": "json.segments",
+        "length": "wav",
+        "decode": {"wav": {"audio": {"start": "start", "end": "end"}}},
+    }
+    settings = {"batching": "by_length", "batch_budget": 1, "buckets": 3, "pad": True, "stop": "total"}
+
+    def entries_in(batches):
+        return [pair for batch in batches for pair in zip(batch["__key__"], batch["__entry__"].tolist())]
+
+    loader = shardmix.Loader(shardmix.Mixer({"d": subset}, **settings), history=tmp_path / "history.jsonl")
+    first = entries_in(itertools.islice(loader, 3))
+    loader.save_used(tmp_path / "used")
+    later = shardmix.Mixer({"d": subset}, **settings | {"buckets": 2}, after=tmp_path / "used")
+    rest = entries_in(later)[: 18 - len(first)]
+    assert sorted(first + rest) == [(f"{number:03}", entry) for number in range(12) for entry in range(number % 4)]
+
+    batches = list(shardmix.Mixer({"d": subset}, **settings))
+    assert len(entries_in(loader)) == 18 - len(first)
+    for key in ("003", "007"):
+        assert list(loader.steps_of("d", key)) == [
+            step for step, batch in enumerate(batches) if key in batch["__key__"]
+        ]
+
+
+def test_check_decodes_every_segment(tmp_path, capsys):
+    segments = [[], [{"start": 0.5}], [{"start": 0.5}, {"start": 500}]]
+    samples = [{"wav": ramp(1), "json": json.dumps({"segments": each}).encode()} for each in segments]
+    subset = {"shards": shard_of(tmp_path, samples), "expand": "json.segments", "fields": ["wav"]}
+    config = write_config(tmp_path / "mix.json", subsets={"d": subset}, decode={"wav": {"audio": {"start": "start"}}})
+    with pytest.raises(typer.Exit):
+        check.command([config], decode=True, as_json=True)
+    [finding] = json.loads(capsys.readouterr().out)["findings"]
+    [problem] = finding["problems"]
+    assert "002" in problem and "its clip starts at 500 s" in problem

@@ -15,6 +15,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from shardmix.cli.pictures import as_picture
+from shardmix.cli.preview_clips import SHAPE, ClipPainter
 from shardmix.cli.preview_labels import LabelPainter
 from shardmix.cli.preview_views import pictures_of_views
 from shardmix.config.settings import Settings
@@ -56,14 +57,18 @@ class _Card:
     def __init__(self, batch: Mapping[str, Any], row: int, settings: Settings) -> None:
         self.subset = _first_name(batch["__subset__"][row])
         self.key = _first_name(batch["__key__"][row]) if "__key__" in batch else ""
+        if getattr(batch.get("__entry__"), "ndim", 0) == 1:  # a packed row has a list
+            self.key += f" #{int(batch['__entry__'][row])}"
         values = {
             field: column[row]
             for field, column in batch.items()
             if not field.startswith("__") and hasattr(column, "__getitem__")
         }
-        draw = functools.partial(_pictures_among, painter=LabelPainter(settings, self.subset))
-        pictures = pictures_of_views(values, batch, draw, _TILE)
-        self.pictures = dict(list(pictures.items())[:_MAX_PICTURES])
+        painter = LabelPainter(settings, self.subset)
+        clips = ClipPainter(values, painter.kind_of)
+        draw = functools.partial(_pictures_among, painter=painter)
+        pictures = pictures_of_views(clips.values, batch, draw, _TILE)
+        self.pictures = clips.paint(dict(list(pictures.items())[:_MAX_PICTURES]), _TILE)
         self.other_values = {
             field: value for field, value in values.items() if field not in pictures
         }
@@ -75,7 +80,8 @@ class _Card:
             return [self.key]
         first_field, *other_fields = self.pictures
         first = self.pictures[first_field]
-        return [f"{first.height}x{first.width} {self.key}", *other_fields]
+        shape = first.info.get(SHAPE) or f"{first.height}x{first.width}"
+        return [f"{shape} {self.key}", *other_fields]
 
     def caption(self) -> str:
         """Return the first short value that is no picture, such as a label or a text."""

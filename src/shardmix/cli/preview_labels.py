@@ -35,7 +35,7 @@ class LabelPainter:
 
     def is_label(self, field: str) -> bool:
         """Tell whether a field holds coordinates, and so is no picture despite its shape."""
-        return self._kind_of(field).name in LABEL_KINDS
+        return self.kind_of(field).name in LABEL_KINDS
 
     def paint(self, pictures: Pictures, values: Mapping[str, Any]) -> Pictures:
         """Return a sample's pictures with flow in colours, and with its labels drawn on them."""
@@ -43,10 +43,10 @@ class LabelPainter:
         arrays = {field: _first_of(value) for field, value in values.items()}
         arrays = {field: np.asarray(value) for field, value in arrays.items() if is_array(value)}
         for field in pictures.keys() & arrays.keys():
-            if self._kind_of(field).name == "flow" and arrays[field].shape[:-2] == (2,):
+            if self.kind_of(field).name == "flow" and arrays[field].shape[:-2] == (2,):
                 painted[field] = _flow_in_colours(arrays[field])
         for field, array in arrays.items():
-            kind = self._kind_of(field)
+            kind = self.kind_of(field)
             picture = self._picture_under(kind, painted)
             if picture and kind.name == "boxes" and array.shape[-1:] == (4,):
                 _draw_boxes(picture, array)
@@ -56,13 +56,14 @@ class LabelPainter:
 
     def _picture_under(self, kind: Kind, pictures: Pictures) -> Image.Image | None:
         named = [field for field in pictures if self._without_view(field) == kind.of]
-        photos = [field for field in pictures if self._kind_of(field).name not in MAP_KINDS]
+        photos = [field for field in pictures if self.kind_of(field).name not in MAP_KINDS]
         return next((pictures[field] for field in [*named, *photos, *pictures]), None)
 
     def _without_view(self, field: str) -> str:
         return field.rpartition(".")[0] if view_of(field) in self._view_names else field
 
-    def _kind_of(self, field: str) -> Kind:
+    def kind_of(self, field: str) -> Kind:
+        """Return the kind that `decode` gives a field of the batch."""
         name = self._without_view(field)
         column = Column(name, choices_in(self._picks.get(name, name))[0])
         return configured_kind(column, self._decode, has_geometry=False)

@@ -149,6 +149,20 @@ def shown_stamps(container: Any, packets: list[Any]) -> list[int] | None:
     return sorted(packet.pts for packet in packets if not packet.is_discard and packet.pts >= start)
 
 
+def evenly_spaced_stamps(container: Any, stream: Any) -> range | None:
+    """Return a video's presentation time stamps, if the header of an MP4 shows a constant rate.
+
+    The header has only totals, so compare the result with the packets that are used.
+    """
+    has_totals = stream.frames and stream.duration and stream.start_time is not None
+    if not (container.format.name.startswith("mov") and has_totals):
+        return None
+    ticks, rest = divmod(stream.duration, stream.frames)
+    if rest or ticks * stream.time_base * (stream.average_rate or 0) != 1:
+        return None
+    return range(stream.start_time, stream.start_time + stream.duration, ticks)
+
+
 def first_frame_seconds(container: Any, packets: list[Any]) -> float | None:
     """Return the time at which a file's video starts, or None if it has no moving picture.
 

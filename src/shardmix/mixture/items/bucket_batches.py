@@ -82,7 +82,9 @@ class BucketBatches(Items):
         )
 
     def min_window(self, reads_ahead: bool) -> int:
-        return self.shape.overlap * (1 if reads_ahead else _ROOMY_WINDOW_BATCHES)
+        # Entries that lie in several buckets keep their sample in the buffer for a whole window.
+        takes_memory = reads_ahead or self._entries is not None
+        return self.shape.overlap * (1 if takes_memory else _ROOMY_WINDOW_BATCHES)
 
     def with_blocks_near(self, window: int, block: float) -> ShuffleSizes:
         """Make a block several batches of each bucket, and scatter those if that is too long."""

@@ -1,5 +1,6 @@
 """The kind `video`: chooses frames by `frames`, `fps` and `stride`, and converts them to RGB."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -20,22 +21,15 @@ from shardmix.util.containers import frame_orientation, open_container, pixel_as
 
 _FULL_RANGE = 2  # FFmpeg's number for colours that use all of 0 to 255
 _FLOAT_ERROR = 1e-9
+_RECOUNTS = 2  # the ways of counting frames that `VideoFrames.recount` goes through
 
 
 class OpenVideo(OpenMedia):
-    """A video file whose packets have been read. A clip of it decodes to uint8 [T, 3, H, W]."""
+    """A video file whose frames have been counted. A clip of it decodes to uint8 [T, 3, H, W]."""
 
     def __init__(self, data: bytes, context: DecodeContext) -> None:
-        container = open_container(data)
-        stream = video_stream(container)
-        if stream is None:
-            raise DataError("it has no video")
-        if stream.codec_context is None:
-            raise DataError("FFmpeg has no decoder for its video")
-        context.check_pixels(stream.codec_context.height, stream.codec_context.width)
         self.context = context
-        self._stream = stream
-        self._video = VideoFrames(container, stream)
+        self._video = VideoFrames(lambda: _open_stream(data, context), context.has_clips)
         self.seconds = self._video.seconds
 
     def steps_per_second(self) -> float:
@@ -64,12 +58,25 @@ class OpenVideo(OpenMedia):
         return np.where(np.abs(seconds - usual) <= video.tolerance, usual, seconds)
 
     def cut(self, clip: Clip) -> Picture:
-        return _open_clip(self._video, self._stream, clip, self.context)
+        return _open_clip(self._video, clip, self.context)
 
 
-def _open_clip(video: VideoFrames, stream: Any, clip: Clip, context: DecodeContext) -> Picture:
+def _open_stream(data: bytes, context: DecodeContext) -> tuple[Any, Any]:
+    """Return a file's container and its video track."""
+    container = open_container(data)
+    stream = video_stream(container)
+    if stream is None:
+        raise DataError("it has no video")
+    if stream.codec_context is None:
+        raise DataError("FFmpeg has no decoder for its video")
+    context.check_pixels(stream.codec_context.height, stream.codec_context.width)
+    return container, stream
+
+
+def _open_clip(video: VideoFrames, clip: Clip, context: DecodeContext) -> Picture:
     """Decode a clip's first frame, since only a frame has the true size and orientation."""
     frame_count, first_frame, later_frames = _start_decoding(video, clip, context)
+    stream = video.stream
     to_rgb = _rgb_converter(first_frame)
     transfer = stream.codec_context.color_trc
 
@@ -85,12 +92,14 @@ def _open_clip(video: VideoFrames, stream: Any, clip: Clip, context: DecodeConte
         return views
 
     def decode_views(geometries: Sequence[Geometry]) -> list[Pixels]:
-        try:
-            return convert(frame_count, itertools.chain([first_frame], later_frames), geometries)
-        except PacketWithoutFrame:
+        count, frames = frame_count, itertools.chain([first_frame], later_frames)
+        for _ in range(_RECOUNTS):
+            with contextlib.suppress(PacketWithoutFrame):
+                return convert(count, frames, geometries)
             video.recount()
             indices = _choose_frames(video, clip, context)
-            return convert(len(indices), video.decode(indices), geometries)
+            count, frames = len(indices), itertools.chain(video.decode(indices))
+        return convert(count, frames, geometries)
 
     size = (first_frame.height, first_frame.width)
     return Picture(

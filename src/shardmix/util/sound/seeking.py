@@ -10,6 +10,7 @@ whole track. That also leaves it to the whole decoding to say what is wrong with
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,7 +33,10 @@ _UNSEEKABLE_FRAMES = 12
 # A lossy decoder needs some sound before a part to reach the state that it would have had there.
 _PRE_ROLL_SECONDS = 0.3
 _HE_AAC_PRE_ROLL_SECONDS = 1  # the header of its high band comes only now and then
+_OVERLAP_SECONDS = 0.1  # the frames of Vorbis and plain AAC depend only on the one before
 _MISSING_SECONDS = 0.25  # a track that ends earlier than its header says may be cut off
+
+_has_data = operator.attrgetter("size")  # an empty packet ends the file
 
 
 class _Unplaceable(Exception):
@@ -122,8 +126,10 @@ class _SeekableTrack:
         codec = self._decoder.codec
         if codec.lossless and not codec.lossy:
             return 0
-        is_he_aac = "HE" in (self._decoder.profile or "")
-        return _HE_AAC_PRE_ROLL_SECONDS if is_he_aac else _PRE_ROLL_SECONDS
+        profile = self._decoder.profile or ""
+        if self._decoder.name == "vorbis" or (self._decoder.name, profile) == ("aac", "LC"):
+            return _OVERLAP_SECONDS
+        return _HE_AAC_PRE_ROLL_SECONDS if "HE" in profile else _PRE_ROLL_SECONDS
 
     def find_length(self) -> int:
         """Return the number of samples in the whole track, by decoding its last packets."""
@@ -180,24 +186,22 @@ class _SeekableTrack:
         return self._head_stop - self._head.decoded, frames
 
     def _packets_from(self, position: float) -> Iterator[Any]:
-        """Seek, and yield the track's packets from the last that starts at or before a position."""
+        """Seek, and return the packets from the last that starts at or before a position."""
         self._unread = None
         stream = self._stream
         stamp = round(
             self._anchor_stamp + (position - self._anchor_position) / self._samples_per_tick
         )
         self._seek_before(stamp)
-        held = None
-        for packet in self._container.demux(stream):
-            if not packet.size:
-                break
+        packets = itertools.takewhile(_has_data, self._container.demux(stream))
+        earlier: list[Any] = []
+        for packet in packets:
             if packet.pts is None:
                 raise _Unplaceable
-            if held is not None and packet.pts > stamp:
-                yield held
-            held = packet
-        if held is not None:
-            yield held
+            if packet.pts > stamp:
+                return itertools.chain(earlier, [packet], packets)
+            earlier = [packet]
+        return iter(earlier)
 
     def _seek_before(self, stamp: int) -> None:
         import av
@@ -229,9 +233,10 @@ class _SeekableTrack:
         return start, self._following_frames(itertools.chain([first], decoded), start, stop)
 
     def _frames_of(self, packets: Iterator[Any]) -> Iterator[Any]:
-        for packet in packets:
-            for frame in self._decoder.decode(packet):
-                yield self._restamped(frame, packet)
+        decode = self._decoder.decode
+        if not self._is_vorbis_in_ogg:
+            return itertools.chain.from_iterable(map(decode, packets))
+        return (self._restamped(frame, packet) for packet in packets for frame in decode(packet))
 
     def _restamped(self, frame: Any, packet: Any) -> Any:
         """Correct a frame of Vorbis. Where its size changes, only its packet's end is right."""
