@@ -88,6 +88,7 @@ def test_overrides_replace_keys(stream):
         ("mix.yaml", CLEAN.replace("    weight: 3", "\tweight: 3"), "line 12: .*tab"),
         ("mix.yaml", CLEAN.replace("data/a", "${NOT_SET}/a"), r"subsets\.no\.shards: the variable NOT_SET is not set"),
         ("mix.yaml", CLEAN.replace("data/a", "*.tar"), "line 8: .*quotes"),
+        ("mix.yaml", CLEAN + "fields: {sound: mp4?}", r"line 13: .*quotes around a value that holds a \?"),
         ("mix.yaml", CLEAN.replace("weight: 3", "wieght: 3"), ".*unknown key 'wieght'. Did you mean 'weight'"),
         ("mix.yaml", CLEAN + "x: !!python/object/apply:os.getcwd []", "line 13"),
         ("mix.yaml", CLEAN + "x: !hunter2", "line 13: YAML reads a value that starts with ! as a tag"),
@@ -100,7 +101,7 @@ def test_overrides_replace_keys(stream):
         ("mix.json", JSON.replace('"weight": 3', '"weight": 3,'), "line 1[34]"),
         ("mix.toml", TOML + "seed = 2\n", ".*line 6"),
     ],
-    ids=range(18),
+    ids=range(19),
 )  # fmt: skip
 def test_ambiguous_configs_name_the_file_and_the_place(stream, name, text, message):
     with pytest.raises(shardmix.ConfigError, match=f"{name}: {message}"):

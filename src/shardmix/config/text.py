@@ -103,6 +103,8 @@ def _reword_yaml_problem(problem: str, line: str) -> str:
         return "YAML reads a value that starts with * as an alias. Put quotes around it"
     if re.search(r"\b(tag|handle)\b", problem):
         return "YAML reads a value that starts with ! as a tag. Put quotes around it"
+    if problem.endswith("but got '?'"):
+        return 'within { } or [ ], YAML needs quotes around a value that holds a ?, as in "mp4?"'
     if re.search(r"[{*!]", line):
         return f"{problem}. Put quotes around a value that holds {{, * or !"
     return problem
