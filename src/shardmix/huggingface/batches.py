@@ -55,13 +55,14 @@ class MixDataLoader:
         if self.trainer:
             self._number_by_updates(steps)
         for collated in itertools.islice(epoch_after_epoch(self.loader), steps):
-            fields, real_rows, needs_isolation, subset, row_subsets, sequence_ids = collated
-            inputs = Inputs(fields)
-            inputs.real_rows = real_rows
-            inputs.needs_isolation = needs_isolation
-            inputs.subset = subset
-            inputs.row_subsets = row_subsets
-            inputs.sequence_ids = sequence_ids
+            inputs = Inputs(collated.fields)
+            for name in collated.extents:
+                del inputs[name]
+            inputs.real_rows = collated.real_rows
+            inputs.needs_isolation = collated.needs_isolation
+            inputs.subset = collated.subset
+            inputs.row_subsets = collated.row_subsets
+            inputs.sequence_ids = collated.sequence_ids
             inputs.loader = self.loader
             yield inputs
 

@@ -25,6 +25,7 @@ _TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "token_type_ids", "dec
 _MAIN_INPUTS = ("input_ids", "inputs_embeds", "input_values", "input_features")
 # With this many axes the field is an image. Its first axis is the channels, and is not padded.
 _IMAGE_NDIMS = {"pixel_values": 3}
+_PIXEL_FIELDS = ("pixel_values", "pixel_values_videos")
 _HOW_TO_DROP_FIELD = "leave {name} out of the mix's fields"
 # What messages call the user's functions.
 _COLLATE = "collate"
@@ -44,6 +45,8 @@ class ModelInfo:
         pad_token_id: The model's padding token, if it has one.
         data_collator: The collator that the user gave the Trainer.
         default_collator: The padding collator that transformers made for a `processing_class`.
+        normalizes: Whether the Trainer's loader makes the photos floats after collation.
+        needs_float_pixels: Whether bytes in `pixel_values` are a mistake.
     """
 
     wanted_fields: set[str] | None
@@ -53,6 +56,8 @@ class ModelInfo:
     pad_token_id: int | None
     data_collator: Collator | None
     default_collator: Collator | None
+    normalizes: bool = False
+    needs_float_pixels: bool = False
 
 
 class Collated(NamedTuple):
@@ -64,6 +69,7 @@ class Collated(NamedTuple):
     subset: str | None  # the one that all its rows are from, if there is one
     row_subsets: list[str] | None  # that of each row, unless a user's function may have moved them
     sequence_ids: torch.Tensor | None = None  # of packed tokens that need isolation
+    extents: tuple[str, ...] = ()  # the fields that are there for `normalize` and not for the model
 
 
 def isolates_documents(mixture: Mixture) -> bool:
@@ -107,8 +113,9 @@ class Collation:
         subset = names[0] if len(set(names)) == 1 else None
         row_subsets = names if self._keeps_rows else None
         if self._entry is Entry.SAMPLE:
-            fields = self._collate_samples(rows)
-            return Collated(fields, len(real_rows), False, subset, row_subsets)
+            fields, extents = self._collate_samples(rows)
+            self._refuse_byte_pixels(fields)
+            return Collated(fields, len(real_rows), False, subset, row_subsets, extents=extents)
         sequence_ids = None
         if self._entry is Entry.ROW_OF_SAMPLES:
             batch = self._collate_sample_lists(rows)
@@ -121,8 +128,33 @@ class Collation:
                 sequence_ids = torch.stack([row["sequence_ids"] for row in rows])
                 sequence_ids = sequence_ids.view(batch["input_ids"].shape)
         needed = ("input_ids", "position_ids") if needs_isolation else ()
-        fields = self._model_fields(batch, also=needed)
-        return Collated(fields, len(real_rows), needs_isolation, subset, row_subsets, sequence_ids)
+        extents = self._extents_in(batch)
+        fields = self._model_fields(batch, also=needed + extents)
+        self._refuse_byte_pixels(fields)
+        return Collated(
+            fields, len(real_rows), needs_isolation, subset, row_subsets, sequence_ids, extents
+        )
+
+    def _extents_in(self, batch: Mapping[str, Any]) -> tuple[str, ...]:
+        """Return the fields that tell `normalize` what is padding, and that the model lacks."""
+        if not self._model.normalizes:
+            return ()
+        for_model = self._model_fields(batch)
+        names = [f"{name}_{ending}" for name in for_model for ending in ("lengths", "sizes")]
+        return tuple(name for name in names if name in batch and name not in for_model)
+
+    def _refuse_byte_pixels(self, fields: Mapping[str, Any]) -> None:
+        """Refuse values up to 255, which many models would convert and train on without a word."""
+        if not self._model.needs_float_pixels:
+            return
+        for name in _PIXEL_FIELDS:
+            if getattr(fields.get(name), "dtype", None) is torch.uint8:
+                raise ConfigError(
+                    f"the model would get {name} as bytes from 0 to 255, and expects normalized "
+                    'floats. Give the Trainer normalize="imagenet", or normalize={"mean": ..., '
+                    '"std": ...} with the numbers of the model\'s image processor. If the model '
+                    "does take bytes, pass normalize=False"
+                )
 
     def _model_fields(
         self, fields: Mapping[str, Any], also: tuple[str, ...] = ()
@@ -135,7 +167,8 @@ class Collation:
 
     # One sample in each row
 
-    def _collate_samples(self, samples: list[Sample]) -> dict[str, Any]:
+    def _collate_samples(self, samples: list[Sample]) -> tuple[dict[str, Any], tuple[str, ...]]:
+        """Return the `fields` and the `extents` of `Collated`."""
         collator = self._model.data_collator or self._model.default_collator
         if self._mix_collate:
             if self._mix_pads:
@@ -143,13 +176,14 @@ class Collation:
                 self._pad(samples, self._length_fields.get(subset))
             batch = _as_dict(self._mix_collate(samples), _COLLATE)
         elif collator and not self._mix_pads:
-            return _as_dict(collator(self._collator_inputs(samples)), _DATA_COLLATOR)
+            return _as_dict(collator(self._collator_inputs(samples)), _DATA_COLLATOR), ()
         else:
             batch = self._default_collate(samples)
         if self._mix_pads:
             self._mask_padding(batch)
             self._mask_padded_pixels(batch)
-        return self._model_fields(batch)
+        extents = self._extents_in(batch)
+        return self._model_fields(batch, also=extents), extents
 
     def _collator_inputs(self, samples: list[Sample]) -> list[Sample]:
         """Return the samples as a `data_collator` gets them.

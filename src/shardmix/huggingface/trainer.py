@@ -3,9 +3,9 @@
 import contextlib
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -20,7 +20,13 @@ from shardmix.huggingface.batches import Inputs, MixDataLoader
 from shardmix.huggingface.collation import Collation, ModelInfo, isolates_documents
 from shardmix.huggingface.evaluation import Evaluation, with_a_subset_to_a_batch
 from shardmix.huggingface.isolation import HOW_TO_SKIP_ISOLATION, isolate_documents, probed
-from shardmix.huggingface.models import ForwardSignature, is_causal, text_config, token_embedding
+from shardmix.huggingface.models import (
+    ForwardSignature,
+    base_model,
+    is_causal,
+    text_config,
+    token_embedding,
+)
 from shardmix.huggingface.parallelism import Parallelism
 from shardmix.huggingface.targets import Targets
 from shardmix.mixture.items.base import Entry
@@ -50,6 +56,12 @@ class Trainer(transformers.Trainer):
     - An evaluation also gives each subset's loss, as ``eval_NAME_loss``.
     - `output_dir` gets the run's history, for `steps_of` and ``shardmix plan --history``.
 
+    Args:
+        *args: Passed on to transformers.
+        normalize: Makes a mix's photos and videos floats, as the option of `Loader` does. Without
+            it, bytes in `pixel_values` are refused for a model of transformers. False allows them.
+        **kwargs: Passed on to transformers.
+
     Example:
         >>> mix = shardmix.Mixer.from_config("mix.yaml")
         >>> args = transformers.TrainingArguments("out", max_steps=1000)
@@ -72,6 +84,15 @@ class Trainer(transformers.Trainer):
     # The totals of the running evaluation loop, and the `num_items_in_batch` of its current batch.
     _evaluation: Evaluation | None = None
     _eval_num_items: torch.Tensor | None = None
+
+    def __init__(
+        self,
+        *args: Any,
+        normalize: Literal["imagenet", False] | Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._normalize = normalize
+        super().__init__(*args, **kwargs)
 
     # Loaders
 
@@ -210,6 +231,7 @@ class Trainer(transformers.Trainer):
         return MixDataLoader(
             mix,
             Collation(mix.core.mixture, self._model_info()),
+            normalize=None if self._normalize is False else self._normalize,
             num_workers=self.args.dataloader_num_workers,
             prefetch_factor=self.args.dataloader_prefetch_factor,
             persistent_workers=persistent_workers,
@@ -232,6 +254,7 @@ class Trainer(transformers.Trainer):
             or collator == transformers.DefaultDataCollator()
         )
         is_padding_default = collator == transformers.DataCollatorWithPadding(self.processing_class)
+        is_stock_model = type(base_model(self.model)).__module__.startswith("transformers.")
         return ModelInfo(
             wanted_fields=wanted_fields,
             takes_attention_mask="attention_mask" in parameters,
@@ -240,6 +263,8 @@ class Trainer(transformers.Trainer):
             pad_token_id=_pad_token_id(self.model),
             data_collator=None if is_plain_default or is_padding_default else collator,
             default_collator=collator if is_padding_default else None,
+            normalizes=bool(self._normalize),
+            needs_float_pixels=is_stock_model and self._normalize is None,
         )
 
     # Training
