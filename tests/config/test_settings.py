@@ -90,3 +90,14 @@ def test_a_changed_copy_of_the_settings_does_not_answer_as_the_original():
     assert list(settings.for_samples_of("a").fields) == ["jpg"]
     assert list(settings.model_copy(update={"fields": {"txt": "txt"}}).for_samples_of("a").fields) == ["txt"]
     assert list(settings.for_samples_of("a").fields) == ["jpg"]
+
+
+def test_finding_how_each_subset_stores_its_tokens_does_not_go_over_all_subsets_again(monkeypatch):
+    subsets = {f"s{n}": f"{n}.bin" for n in range(20)}
+    settings = Settings.model_validate({"subsets": subsets, "pack": {"length": 16, "tokenizer": "any"}})
+    assert not settings.has_holdout
+    monkeypatch.setattr(Settings, "holdout_of", None)
+    changed = settings.with_format("s0", "megatron").with_stored_ids("s1", "ids")
+    assert not changed.has_holdout
+    assert [changed.pack_of(name).document_field for name in ("s0", "s1", "s2")] == ["input_ids", "ids", "text"]
+    assert [settings.pack_of(name).document_field for name in ("s0", "s1")] == ["text", "text"]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from shardmix.config.model import checked
-from shardmix.config.settings import OrderSettings
+from shardmix.config.order import OrderSettings
 from shardmix.mixture.plan_rules import plan_rules
 from shardmix.plan.epochs import Epochs
 from shardmix.plan.plan import Layout, Plan

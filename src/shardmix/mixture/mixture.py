@@ -10,7 +10,8 @@ from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting.selection import Division, Selection
 from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
 from shardmix.catalog.value_functions import SourceOfSamples
-from shardmix.config.settings import OrderSettings, Settings
+from shardmix.config.order import OrderSettings
+from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.mixture.items.building import OpenedSubset
 from shardmix.mixture.opening import SubsetOpener

@@ -2,8 +2,8 @@
 
 import functools
 
+from shardmix.config.order import OrderSettings
 from shardmix.config.rules import Scales
-from shardmix.config.settings import OrderSettings
 from shardmix.plan.scales import Scale, scale_table
 from shardmix.plan.spec import Rules
 from shardmix.plan.stop import Coverage, StopRule

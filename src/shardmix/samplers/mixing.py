@@ -9,7 +9,7 @@ import torch
 from pydantic import Field
 
 from shardmix.config.model import checked
-from shardmix.config.settings import OrderSettings
+from shardmix.config.order import OrderSettings
 from shardmix.config.values import Count, Positive, Weight, Weights, Word, label
 from shardmix.errors import ConfigError, warn
 from shardmix.mixture.plan_rules import plan_rules

@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field
 
 from shardmix.config.model import Model, checked
-from shardmix.config.settings import OrderSettings
+from shardmix.config.order import OrderSettings
 from shardmix.config.values import Count, Whole
 from shardmix.errors import ConfigError, StateError
 from shardmix.mixture.mark import Mark

@@ -22,7 +22,7 @@ from shardmix.catalog.listing import ROW
 from shardmix.catalog.selecting.lengths import Lengths
 from shardmix.catalog.selecting.lengths.editions import trusted_lengths
 from shardmix.config.model import Model, checked
-from shardmix.config.settings import OrderSettings
+from shardmix.config.order import OrderSettings
 from shardmix.config.subset import SampleSettings
 from shardmix.config.values import Whole
 from shardmix.errors import StateError
