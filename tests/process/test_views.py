@@ -13,6 +13,7 @@ from PIL import Image
 
 import shardmix
 from shardmix import ConfigError, Loader, Subset
+from shardmix.cli.preview import _Card
 from shardmix.cli.run import command
 from shardmix.process.geometry.picture import Box, Geometry
 from shardmix.process.media import jpeg
@@ -280,6 +281,9 @@ def test_the_preview_draws_every_crop(tmp_path):
     is_crop = (np.asarray(Image.open(tmp_path / "sheet.png")) == (255, 0, 255)).all(-1)
     corners = is_crop[1:, 1:] & ~is_crop[:-1, 1:] & ~is_crop[1:, :-1]
     assert corners.sum() == 5
+    mix = shardmix.Mixer.from_config(config)
+    card = _Card(next(iter(mix)), 0, mix.core.mixture.settings)
+    assert card.tile_labels()[0].startswith("32x32 ")  # the size of a crop, and not of its tile
 
     shard = shard_of(tmp_path, [PHOTO | {"npy": npy(np.array([[60, 40, 100, 80]]))}], "boxes.tar")
     config = write_config(tmp_path / "boxes.yaml", subsets={"d": shard}, decode={"npy": "boxes"}, views=views)
