@@ -302,3 +302,10 @@ def test_the_order_of_calls_to_cuda(tmp_path, monkeypatch):
         *[("wait", callers, 0), ("record", callers), torch.float32],
         *[("wait", callers, 1), ("record", callers), torch.float32],
     ]
+
+
+def test_a_key_of_metadata_that_is_named_as_a_photo_stays_as_it_is(tmp_path):
+    samples = [sample | {"json": b'{"image": {"id": 7, "size": [24, 32]}}'} for sample in photos()]
+    normalized, plain = both(mix_of(tmp_path, samples, fields={"image": "png", "meta": "json"}, decode=True))
+    assert_normalized(normalized["image"], plain["image"])
+    assert normalized["meta"] == [{"image": {"id": 7, "size": [24, 32]}}] * 4

@@ -70,20 +70,30 @@ class Normalizer:
             )
         return batch
 
-    def _search(self, value: Any, names: Collection[str | int], found: list[str | int]) -> Any:
-        """Normalize the entries that have one of these names, at any depth, and add to `found`."""
+    def _search(
+        self,
+        value: Any,
+        names: Collection[str | int],
+        found: list[str | int],
+        found_above: Collection[str] = (),
+    ) -> Any:
+        """Normalize the entries that have one of these names, at any depth, and add to `found`.
+
+        A name that an outer container has too may be just a key of the samples' JSON here.
+        """
         entries = entries_of(value)
         if entries is None:
             return value
         # A place means one in the batch itself, and not in each of the lists within it.
         inner_names = [name for name in names if isinstance(name, str)]
+        found_so_far = [name for name in inner_names if name in entries or name in found_above]
         changed = {}
         for key, entry in entries.items():
-            if key in names:
+            if key in names and (key not in found_above or _holds_tensor(entry)):
                 found.append(key)
                 changed[key] = self._field(key, entry, *self._extents(key, entries))
             else:
-                changed[key] = self._search(entry, inner_names, found)
+                changed[key] = self._search(entry, inner_names, found, found_so_far)
         return with_entries(value, changed)
 
     def _extents(self, name: str | int, fields: Mapping[Any, Any]) -> tuple[Any, Any]:
@@ -144,6 +154,12 @@ class Normalizer:
 def _may_have_photos(settings: Settings, subset: str) -> bool:
     kinds = (settings.for_samples_of(subset).decode or {}).values()
     return settings.has_geometry(subset) or any(k.name in ("auto", *PHOTO_KINDS) for k in kinds)
+
+
+def _holds_tensor(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return True
+    return any(map(_holds_tensor, (entries_of(value) or {}).values()))
 
 
 def _entry(extents: Any, key: Any) -> Any:
