@@ -22,6 +22,7 @@ from shardmix.mixture import sizing
 from shardmix.process.media import audio
 from shardmix.process.media.video_frames import VideoFrames
 from shardmix.util.containers import evenly_spaced_stamps
+from shardmix.util.sound.files import parts_of
 from tests.support.data import write_config
 from tests.support.media import encoded, frame_numbers, numbered_video, sound_file, sound_packets
 from tests.support.pictures import batch_of, decoded, mix_of, npy, saved, shard_of, video_file
@@ -91,6 +92,16 @@ def test_a_clip_of_sound_is_that_part_of_the_whole_and_no_more_is_decoded(name, 
             assert clip.tolist() == pytest.approx([start, 0.4])
         got, (start, _) = sound(data, key=rate, rate=rate, start="random", seconds=0.4)
         np.testing.assert_allclose(got, whole[round(start * rate) :][: round(0.4 * rate)], atol=2e-4)
+
+
+@pytest.mark.parametrize("length", [100, 4096, 4096 * 140, 4096 * 140 + 7])
+def test_any_part_of_a_flac_file_is_found(length):
+    waveform = np.random.default_rng(0).integers(-99, 99, (length, 2), np.int16)
+    waveform[length // 3 : length // 2] = 0  # so that frames differ much in their bytes
+    parts = parts_of(sound_file(waveform, 11025, "FLAC"))
+    for first in {0, 1, length // 3, length // 2, max(0, length - 8193), max(0, length - 4096), length - 3}:
+        stop = min(length, first + 8192)
+        np.testing.assert_array_equal(parts.read(first, stop).T * 2**15, waveform[first:stop])
 
 
 @pytest.mark.parametrize("name", ["flac", "vorbis", "opus in webm", "sphere", "mp3"])
@@ -378,7 +389,12 @@ def test_a_missing_time_is_an_error_that_names_it(tmp_path):
     decode = {"wav": {"audio": {"start": "json.at"}}}
     with pytest.raises(shardmix.DataError, match=r"'001'.*start names the value 'json.at'"):
         batch_of(tmp_path, samples, decode=decode)
-    assert batch_of(tmp_path, samples, decode=decode, on_error="substitute")["__key__"] == ["000", "000"]
+    with pytest.warns(shardmix.ShardmixWarning, match="json.at"):
+        assert batch_of(tmp_path, samples, decode=decode, on_error="substitute")["__key__"] == ["000", "000"]
+    with pytest.raises(shardmix.ConfigError, match="names the value 'randm', but the samples have"):
+        mix_of(tmp_path, samples, decode={"wav": {"audio": {"start": "randm"}}})
+    texts = shard_of(tmp_path, [{"txt": b"no sound"}], "texts.tar")
+    assert len(shardmix.Mixer({"a": shard_of(tmp_path, samples), "b": texts}, decode=decode, stop="total")) == 3
 
 
 def test_the_length_of_a_fixed_clip_is_at_most_its_seconds(tmp_path):

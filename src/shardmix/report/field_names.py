@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
 from shardmix.catalog.first_fields import refuse_stale_outline
+from shardmix.catalog.selecting.values.entry_values import fields_on_the_way
 from shardmix.config.decoding import ALL_FIELDS
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.mixture.inferred_kinds import InferredKinds
 from shardmix.mixture.mixture import Mixture
+from shardmix.process.kinds import configured_kind
 from shardmix.read.fields import KEY
 from shardmix.report.field_kinds import infer_kinds, refuse_unlike_subsets, warn_of_cost
-from shardmix.report.first_samples import LOOKED_AT, FirstSamples, first_shards
+from shardmix.report.first_samples import KEPT_GLANCES, LOOKED_AT, FirstSamples, first_shards
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
 from shardmix.util.text import first_few, printable
@@ -117,6 +119,7 @@ class _NameCheck:
         for join, samples in zip(catalog.joins, sources[1:]):
             self._search_in(join.catalog, samples, search)
         self._search_in(catalog, sources[0], search)
+        self._refuse_absent_times(catalog, sources)
 
         if search.in_fields:
             name = min(search.in_fields)
@@ -182,6 +185,27 @@ class _NameCheck:
             f"the rows have {first_few(sorted(seen), 10)}. If the column is rare, list it in "
             "fields with a ? at its end"
         )
+
+    def _refuse_absent_times(self, catalog: Catalog, sources: Sequence[FirstSamples]) -> None:
+        """Raise if the first samples have a sound or a video, but no field for its clip's times."""
+        decode = self._settings.for_samples_of(catalog.name).decode or {}
+        if not any(kind.time_paths for kind in decode.values()):
+            return
+        seen: set[str] = set()
+        paths: set[str] = set()
+        for samples in sources:
+            for stored in itertools.islice(samples.glances(), KEPT_GLANCES):
+                seen.update(samples.picker.prefix + name for name in stored)
+                for column in samples.named(stored):
+                    paths.update(configured_kind(column, decode, has_geometry=False).time_paths)
+        expand = self._settings.subsets[catalog.name].expand
+        absent = [path for path in sorted(paths) if not fields_on_the_way(path, expand, seen)]
+        if absent and not self._settings.tolerant:  # which lets first samples lack a field
+            raise ConfigError(
+                f"{catalog.description}: a clip names the value {printable(absent[0])!r}, "
+                f"but the samples have {first_few(sorted(seen), 10)}. Give seconds, a stored value "
+                "such as json.start, or for start the word random"
+            )
 
     def refuse_unmatched(self) -> None:
         """Raise for a name in `decode` that no subset has."""

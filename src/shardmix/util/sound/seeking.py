@@ -28,7 +28,7 @@ _FORMATS_WITH_A_CLOCK = ("mov", "matroska")
 _HEAD_PACKETS = 4  # an encoder's delay lies within so many
 _HEAD_FRAMES = 2  # of video, from a key frame on
 _REORDERED_FRAMES = 16  # the most that H.264 and HEVC decode before one that is shown earlier
-_TAIL_PACKETS = 4
+_TAIL_PACKETS = 2
 _UNSEEKABLE_FRAMES = 12
 # A lossy decoder needs some sound before a part to reach the state that it would have had there.
 _PRE_ROLL_SECONDS = 0.3
