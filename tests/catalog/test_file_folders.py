@@ -1,5 +1,6 @@
 """format: folder"""
 
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -304,3 +305,22 @@ def test_the_listing_of_version_1_opens_and_a_corrupt_or_newer_one_is_refused(tm
     listing.write_bytes(recorded[:-9])
     with pytest.raises(shardmix.DataError, match="listing: it is corrupt"):
         labels(tmp_path, split="all")
+
+
+def test_a_folder_that_would_train_on_the_holdout_of_another_is_refused(tmp_path):
+    for top, kind, number in itertools.product("ab", "xy", range(20)):
+        (tmp_path / top / kind).mkdir(parents=True, exist_ok=True)
+        (tmp_path / top / kind / f"{number}.jpg").write_bytes(b"x")
+
+    def mix(path, **second):
+        first = {"shards": f"{tmp_path}/a", "format": "folder", "holdout": 0.3}
+        return Mixer({"first": first, "second": {"shards": f"{tmp_path}/{path}", "format": "folder", **second}})
+
+    for path, second in [("a/x", {"holdout": 0.3}), ("a/{x,z}/*", {}), ("a", {"holdout": 0.1}), ("", {})]:
+        with pytest.raises(ConfigError, match=r"'second'.* would train on files that .*'first'.* such as \S*\d.jpg"):
+            mix(path, **second)
+
+    assert len(list(mix("b", holdout=0.1).holdout().samples())) > 0
+    overlapping = mix("a", holdout=0.3, where={"label": 0})
+    held = {sample["__key__"] for sample in overlapping.holdout().samples()}
+    assert held and held.isdisjoint(sample["__key__"] for sample in overlapping.samples())

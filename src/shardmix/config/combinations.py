@@ -186,7 +186,7 @@ def _check_holdouts(settings: SubsetChoices) -> None:
     first_with: dict[str, str] = {}
     for name in settings.subsets:
         holdout = settings.holdout_of(name)
-        if holdout is None or holdout.by is None:
+        if holdout is None or holdout.by is None or _goes_by_paths(settings, name):
             continue
         first = first_with.setdefault(holdout.by, name)
         if holdout != settings.holdout_of(first):
@@ -195,6 +195,13 @@ def _check_holdouts(settings: SubsetChoices) -> None:
                 f"{holdout.by}, so one would train on values that the other holds out. Give "
                 "both the same fraction"
             )
+
+
+def _goes_by_paths(settings: SubsetChoices, name: str) -> bool:
+    """Tell whether a folder's holdout has no `by`. Its files are then compared once it is open."""
+    subset = settings.subsets[name]
+    holdout = subset.holdout or settings.holdout
+    return bool(subset.folder and holdout and not holdout.by)
 
 
 def _check_schedule(settings: SubsetChoices) -> None:

@@ -3,6 +3,8 @@
 catalog/selecting/holdout.py chooses the samples.
 """
 
+import functools
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -12,8 +14,10 @@ import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.finding.file_folders.row_files import paths_in
 from shardmix.catalog.selecting.holdout import shard_name
 from shardmix.catalog.selecting.selection import Division
+from shardmix.config.folder_address import FILE_FIELD
 from shardmix.config.model import checked
 from shardmix.config.settings import Settings
 from shardmix.config.subset import SubsetSettings
@@ -24,6 +28,7 @@ from shardmix.mixture.shares import stage_weights
 from shardmix.plan.weights import is_zero
 from shardmix.util import urls
 from shardmix.util.arrays import Ints, ranges
+from shardmix.util.text import printable
 
 _INDEX_BITS = 32  # of a sample's id, below the number of its file
 
@@ -126,6 +131,7 @@ def refuse_leaks(
         training: The subsets that are drawn from.
         known: All that have been opened, whose hold-outs count even while their weight is 0.
     """
+    _refuse_leaks_of_folders(settings, training, known)
     rules = {side.catalog: _rule_of(settings, side) for side in _sides(known)}
     if len(set(rules.values())) < 2:
         return
@@ -149,6 +155,44 @@ def refuse_leaks(
             f"{holder.catalog.description} holds out of the same shard. Give both the same "
             "holdout, or keep their samples apart by where"
         )
+
+
+def _refuse_leaks_of_folders(
+    settings: Settings, training: Sequence[OpenedSubset], known: Sequence[OpenedSubset]
+) -> None:
+    """Compare the files of folders that overlap, since those have no shards in common."""
+    holders = [side for side in _sides(known) if side.catalog.folder]
+    trainers = [side for side in _sides(training) if side.catalog.folder]
+    divisions = dict([*holders, *trainers])
+    holdouts = {catalog: settings.holdout_of(catalog.name) for catalog in divisions}
+    tops = {catalog: _file_at(catalog.folder or "") + "/" for catalog in divisions}
+
+    def may_leak(holder: Catalog, trainer: Catalog) -> bool:
+        holdout = holdouts[holder]
+        if holdout is None or holder is trainer:
+            return False
+        if tops[holder] == tops[trainer]:
+            return holdout.by != FILE_FIELD or holdout != holdouts[trainer]
+        return tops[holder].startswith(tops[trainer]) or tops[trainer].startswith(tops[holder])
+
+    @functools.cache
+    def files_of(catalog: Catalog, is_held: bool) -> set[str]:
+        division = divisions[catalog]
+        stored = np.arange(catalog.starts[-1])
+        is_wanted = division.has(stored) & (division.held.contains(stored) == is_held)
+        paths = itertools.chain.from_iterable(map(paths_in, catalog.addresses()))
+        return {tops[catalog] + path for path in itertools.compress(paths, is_wanted.tolist())}
+
+    for (holder, _), (trainer, _) in itertools.product(holders, trainers):
+        if not may_leak(holder, trainer):
+            continue
+        if leaked := files_of(holder, True) & files_of(trainer, False):
+            example = printable(min(leaked).removeprefix(tops[trainer]))
+            raise ConfigError(
+                f"{trainer.description}: it would train on files that {holder.description} holds "
+                f"out, such as {example}. Give both the same folder and the same holdout, and "
+                "choose their files by where"
+            )
 
 
 def _sides(subsets: Iterable[OpenedSubset]) -> Iterator[_Side]:

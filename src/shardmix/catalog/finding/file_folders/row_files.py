@@ -86,6 +86,13 @@ def name_in_index(shard: str) -> str:
     return "/".join(shard.split("/")[-2:])
 
 
+def paths_in(shard: str) -> list[str]:
+    """Return the path below its folder of each sample in one of these shards."""
+    with local.os_errors(), open(shard, "rb") as file:
+        rows = json.loads(b"[%b]" % b",".join(file))
+    return [row[FILE_FIELD] for row in rows]
+
+
 def _still_holds(record: _Record, folder: str, stored: StoredListing | None, asked: int) -> bool:
     if record.checksum != (stored and stored.checksum):
         return False
