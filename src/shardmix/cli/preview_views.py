@@ -7,7 +7,6 @@ from typing import Any
 from PIL import Image, ImageOps
 
 from shardmix.cli.preview_clips import SHAPE
-from shardmix.cli.preview_clips import SHAPE
 from shardmix.config.views import name_in_view, view_of
 
 _MOST_CROPS = 16
@@ -63,5 +62,4 @@ def _grid(crops: list[Image.Image], side: int) -> Image.Image:
     for number, crop in enumerate(crops):
         row, column = divmod(number, columns)
         grid.paste(ImageOps.contain(crop, (cell - _GAP,) * 2), (column * cell, row * cell))
-    grid.info[SHAPE] = f"{crops[0].height}x{crops[0].width}"
     return grid
