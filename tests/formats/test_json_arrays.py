@@ -4,7 +4,9 @@ import json
 import pytest
 
 import shardmix
+from shardmix.config.storage import Limits
 from shardmix.formats import lines
+from shardmix.storage.storage import digest
 from tests.support.data import everything, index
 from tests.support.rows import rows_in, samples_of, write_rows
 
@@ -84,3 +86,7 @@ def test_a_large_array_is_refused_by_its_size_with_the_cure(on_error, tmp_path):
     (tmp_path / "b.json.gz").write_bytes(gzip.compress(json.dumps(ROWS * 100).encode()))
     with pytest.raises(shardmix.ConfigError, match="json_array_bytes"):
         everything(tmp_path / "b.json.gz", {"on_error": on_error, "limits": {"json_array_bytes": 5000}})
+
+
+def test_the_limit_for_arrays_leaves_the_names_of_cached_indexes_as_they_were():
+    assert digest(Limits(skip_links=True)) == "8cd0958ae37386e3"

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import PrivateAttr
+from pydantic import Field, PrivateAttr
 
 from shardmix.config.model import Model
 from shardmix.config.values import Bytes, Count, Location, Positive, Whole, Word
@@ -19,7 +19,8 @@ class Limits(Model):
     """The largest file in a shard."""
     line_bytes: Bytes = 256 * MIB
     """The longest line of JSON Lines."""
-    json_array_bytes: Bytes = 2 * GIB
+    # Names in caches go by the repr, and this limit only refuses, so it changes no cached result.
+    json_array_bytes: Bytes = Field(2 * GIB, repr=False)
     """The largest file that is one JSON array of rows, after decompression."""
     row_group_bytes: Bytes = 16 * GIB
     """The largest Parquet row group or Arrow record batch: the picked columns, decompressed."""
