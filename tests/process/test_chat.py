@@ -3,7 +3,6 @@
 import itertools
 import json
 import pickle
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -26,7 +25,7 @@ from tests.support.chats import (
     tokenizer,
     turn,
 )
-from tests.support.data import index, write_config, write_subset
+from tests.support.data import ROOT, index, write_config, write_subset
 from tests.support.resume import global_epoch, loaders, steps
 from tests.support.rows import write_file, write_rows
 
@@ -163,7 +162,7 @@ def test_chats_in_a_join_in_a_struct_and_in_maps(tmp_path):
 
 
 def test_the_public_chats_with_unusual_roles():
-    path = Path("/work/shared/formats/modalities/lorem_ipsum_instruct.jsonl")
+    path = ROOT.parent / "shared" / "formats" / "modalities" / "lorem_ipsum_instruct.jsonl"
     if not path.exists():
         pytest.skip("the public files are absent")
     with pytest.raises(shardmix.DataError, match="human_1"):
