@@ -23,6 +23,15 @@ SAVED = {
 
 
 @pytest.mark.quick
+@pytest.mark.parametrize("escaped", [False, True])
+def test_text_that_is_not_ascii_arrives_as_it_is(escaped, tmp_path):
+    rows = [{"text": text} for text in ("ü", "a 中 b", "a 😀 b", "x" * 70 + "é")]
+    lines = "".join(f"{json.dumps(row, ensure_ascii=escaped)}\n" for row in rows)
+    (tmp_path / "a.jsonl").write_text(lines, "utf-8")
+    assert rows_in(tmp_path / "a.jsonl") == rows
+
+
+@pytest.mark.quick
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_as_people_save_it_reads_like_a_clean_one(name, tmp_path):
     expected = [{"__key__": f"a.jsonl:{number}"} | row for number, row in enumerate(ROWS)]
