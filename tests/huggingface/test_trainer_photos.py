@@ -1,9 +1,12 @@
 """The Trainer on a folder of photos: what the model gets as its pixel_values."""
 
+# ruff: noqa: E402
+
 import pytest
 import torch
-import transformers
 from PIL import Image
+
+transformers = pytest.importorskip("transformers", exc_type=ImportError)  # the lowest versions do not suffice for it
 
 import shardmix
 from shardmix.huggingface import Trainer

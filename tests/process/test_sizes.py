@@ -7,7 +7,6 @@ import pytest
 from PIL import Image, ImageOps
 
 import shardmix
-from shardmix.huggingface.collation import Collation, ModelInfo
 from tests.process.test_images import picture
 from tests.support.pictures import batch_of, decoded, mix_of, npy, saved, shard_of
 
@@ -103,6 +102,9 @@ def test_short_goes_with_random_crops_and_aspect_buckets_in_workers(tmp_path):
 
 
 def test_the_trainer_pads_pictures_and_masks_the_padding(tmp_path):
+    pytest.importorskip("transformers", exc_type=ImportError)  # the lowest versions do not suffice for it
+    from shardmix.huggingface.collation import Collation, ModelInfo
+
     mix = mix_of(tmp_path, photos((40, 60), (15, 10)), fields={"pixel_values": "png"}, pad=True, **SHORT)
     model = ModelInfo({"pixel_values", "pixel_mask"}, False, (), [], None, None, None)
     fields = Collation(mix.core.mixture, model)([mix.get("d", "000"), mix.get("d", "001")])[0]
