@@ -56,10 +56,6 @@ class Documents(abc.ABC):
         """Return what the shard's own index is to keep, since the companion is slow to read."""
         return []
 
-    def document_at(self, token: int) -> int:
-        """Return the document that has a token."""
-        return self.meeting(token, token + 1)[0]
-
     def meeting(self, start: int, stop: int) -> tuple[int, Ints]:
         """Return the first document with any token from `start` up to `stop`, and their `bounds`.
 

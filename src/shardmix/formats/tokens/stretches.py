@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.config.lengths import IGNORED_LABEL, LABELS
+from shardmix.config.lengths import LABELS
 from shardmix.errors import ConfigError
 from shardmix.formats.base import DOCUMENTS, UNKNOWN, ShardFormat, ShardIndexer, Summary
 from shardmix.formats.tables import ALL
@@ -21,6 +21,7 @@ from shardmix.formats.tokens.format import TokenFormat
 from shardmix.formats.tokens.marks import Marks, pieces_in, tables_by_documents, tables_of_one_piece
 from shardmix.formats.tokens.shard import TokenShard
 from shardmix.formats.tokens.summaries import TOKEN_BYTES
+from shardmix.formats.tokens.table import labels_of
 from shardmix.storage.base import Stat
 from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Ints, Objects, objects
@@ -161,10 +162,7 @@ class StretchTable:
         if field != LABELS:
             return ids if compact else [np.array(view, np.int64) for view in ids]
         masks = [np.frombuffer(data, bool) for data in self.cells[positions, _MASK].tolist()]
-        labels = [
-            np.where(mask, np.array(view, np.int64), IGNORED_LABEL)
-            for mask, view in zip(masks, ids)
-        ]
+        labels = list(map(labels_of, ids, masks))
         return [array.data for array in labels] if compact else labels
 
     @property

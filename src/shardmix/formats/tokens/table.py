@@ -74,7 +74,7 @@ class TokenTable:
 
     def _labels(self, start: int, stop: int) -> Ints:
         assert self.mask is not None
-        return np.where(self.mask[start:stop], self.ids[start:stop].astype(np.int64), IGNORED_LABEL)
+        return labels_of(self.ids[start:stop], self.mask[start:stop])
 
     def concatenated(self, following: Sequence["TokenTable"]) -> "TokenTable":
         tables = [self, *following]
@@ -108,6 +108,11 @@ class TokenTable:
         mask = None if self.mask is None else _joined(self.mask, spans)
         ids = _joined(self.ids, spans)
         return TokenTable(self.fields, ids, mask, starts + shifts, stops + shifts)
+
+
+def labels_of(ids: NDArray[Any] | memoryview, mask: Bools) -> Ints:
+    """Return some ids as int64, with the ignored label wherever their mask is false."""
+    return np.where(mask, np.asarray(ids, np.int64), IGNORED_LABEL)
 
 
 def _joined(values: NDArray[Any], spans: list[tuple[int, int]]) -> NDArray[Any]:
