@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks import markdown
-from benchmarks.measuring import DATA, apart
+from benchmarks.measuring import DATA, apart, speed_over
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH, ROWS, ROUNDS, TARGET = 4096, 8, 3, 0.7
@@ -81,13 +81,6 @@ def _counting(mix: Any, tokens: int) -> Iterator[int]:
         yield tokens
 
 
-def _speed(batches: Iterator[int], seconds: float) -> float:
-    tokens, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < seconds:
-        tokens += next(batches)
-    return tokens / elapsed
-
-
 def _finish_ahead() -> None:
     """Wait until threads that work ahead are idle, so that the next contender has the cores alone."""
     while True:
@@ -107,12 +100,12 @@ def measure(kind: str, where: str, tokenizer: Any, seconds: float) -> list[str]:
     mix = Mixer({"chats": str(path)}, ROWS, stop="never", pack=pack)
     tokens = mix.plan()["subsets"][0]["length"]
     contenders = [_bare(tokenizer, chats), _by_transformers(tokenizer, chats), _streaming(mix), _counting(mix, tokens)]
-    _speed(contenders[2], WARM_UP_SECONDS)  # in which its buffer fills
+    speed_over(contenders[2], WARM_UP_SECONDS)  # in which its buffer fills
     _finish_ahead()
     speeds: list[list[float]] = [[] for _ in contenders]
     for _, (batches, found) in itertools.product(range(ROUNDS), zip(contenders, speeds)):
         started = time.perf_counter()
-        speed = _speed(batches, seconds)
+        speed = speed_over(batches, seconds)
         elapsed = time.perf_counter() - started
         _finish_ahead()
         found.append(speed * elapsed / (time.perf_counter() - started - 0.01))

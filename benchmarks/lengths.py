@@ -7,7 +7,6 @@ Zephon and Grain and beside the bare tokenizer. That is GPT-2's, from the Huggin
 import itertools
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
@@ -20,7 +19,7 @@ import pyarrow.parquet as pq
 from benchmarks import documents, markdown
 from benchmarks.compare.contenders import CONTENDERS
 from benchmarks.compare.environments import python_for
-from benchmarks.measuring import DATA, FOLDER
+from benchmarks.measuring import DATA, FOLDER, speed_after_warm_up
 
 MEAN, SIGMA = 665, 1.0  # of the lengths, and of their logarithm
 SECONDS_MU, SECONDS_SIGMA = 2, 0.55  # of the logarithm of a clip's duration, which varies less
@@ -116,20 +115,6 @@ PACKERS: dict[str, tuple[str, Callable[[], Iterator[int]]]] = {
 }
 
 
-def tokens_per_second(batches: Iterator[int]) -> float:
-    """After a warm-up in which buffers fill. Reading ahead would otherwise be charged to the few tokens that came."""
-
-    def speed_over(seconds: float) -> float:
-        tokens, start = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < seconds:
-            tokens += next(batches)
-        return tokens / elapsed
-
-    next(batches)
-    speed_over(WARM_UP_SECONDS)
-    return speed_over(SECONDS)
-
-
 def fill_and_padding() -> list[list[str]]:
     from shardmix import Mixer
 
@@ -156,4 +141,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":  # one packer, which `main` runs in its own environment
-    print(tokens_per_second(PACKERS[sys.argv[1]][1]()))
+    print(speed_after_warm_up(PACKERS[sys.argv[1]][1](), WARM_UP_SECONDS, SECONDS))

@@ -33,6 +33,21 @@ def apart(function: Callable[..., T], *arguments: Any) -> T:
         return pool.submit(function, *arguments).result()
 
 
+def speed_over(batches: Iterator[float], seconds: float) -> float:
+    """Tokens per second over so long, given each batch's number of tokens."""
+    tokens, start = 0.0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds:
+        tokens += next(batches)
+    return tokens / elapsed
+
+
+def speed_after_warm_up(batches: Iterator[float], warm_up_seconds: float, seconds: float) -> float:
+    """The warm-up fills buffers. Reading ahead would otherwise be charged to the few tokens that came."""
+    next(batches)
+    speed_over(batches, warm_up_seconds)
+    return speed_over(batches, seconds)
+
+
 def private_memory(pid: int | None = None) -> int:
     """Resident bytes that no file backs."""
     info = psutil.Process(pid).memory_info()

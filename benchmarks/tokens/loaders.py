@@ -8,13 +8,12 @@ import json
 import os
 import sys
 import tempfile
-import time
 import types
 from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks.measuring import DATA
+from benchmarks.measuring import DATA, speed_after_warm_up
 from benchmarks.tokens import data
 
 LENGTH_VARIABLE = "SHARDMIX_BENCH_LENGTH"  # by which command.py passes on --length
@@ -170,24 +169,10 @@ def grain(url: None) -> Iterator[float]:
         yield batch["ids"].size
 
 
-def tokens_per_second(batches: Iterator[float], seconds: float) -> float:
-    """After a warm-up as long, in which buffers fill."""
-
-    def speed_over(duration: float) -> float:
-        tokens, start = 0.0, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < duration:
-            tokens += next(batches)
-        return tokens / elapsed
-
-    next(batches)
-    speed_over(seconds)
-    return speed_over(seconds)
-
-
 def _run(function: str, seconds: float | None = None, **keywords: object) -> None:
     batches = globals()[function](**keywords)
     if seconds:
-        print(tokens_per_second(batches, seconds), flush=True)
+        print(speed_after_warm_up(batches, seconds, seconds), flush=True)
         batches.close()
 
 
