@@ -1,5 +1,7 @@
 """Faults, signatures, costs and the disk cache, against a server that we control."""
 
+import contextlib
+import fcntl
 import gzip
 import json
 import os
@@ -185,6 +187,19 @@ class TestDiskCache:
     def test_the_limit_holds(self):
         self.epoch("1.5MB")
         assert 0 < sum(path.stat().st_size for path in self.folder.glob("*.piece")) <= 1_500_000
+
+    def test_nobody_can_count_the_pieces_while_a_counted_record_is_unwritten(self, monkeypatch):
+        could_count = []
+
+        def try_to_count(path, record):
+            with open(self.folder / "used") as counter, contextlib.suppress(BlockingIOError):
+                could_count.append(False)
+                fcntl.flock(counter, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                could_count.append(True)
+
+        monkeypatch.setattr("shardmix.storage.cache.append", try_to_count)
+        list(shardmix.Mixer({"a": self.server.url}, 8, cache={"dir": self.folder, "max_bytes": "1GB"}))
+        assert could_count and not any(could_count)
 
     def test_damaged_pieces_are_fetched_again(self):
         self.epoch()

@@ -63,8 +63,8 @@ class DiskCache:
         if len(record) > self._limit:
             return
         try:
-            self._reserve(len(record))
-            append(self._folder / f"{name}.piece", record)
+            with self._reserved(len(record)):
+                append(self._folder / f"{name}.piece", record)
         except OSError as error:
             folder = redact_url(str(self._folder))
             self._monitor.warn(
@@ -72,8 +72,12 @@ class DiskCache:
                 f"cannot write to the cache in {folder} ({error.strerror}); reading on",
             )
 
-    def _reserve(self, size: int) -> None:
-        """Count bytes before they are written. A kill leaves the count too high until `_evict`."""
+    @contextlib.contextmanager
+    def _reserved(self, size: int) -> Iterator[None]:
+        """Count the bytes that a block writes. A kill leaves the count too high until `_evict`.
+
+        The count stays locked meanwhile, since `_evict` counts anew what is on the disk.
+        """
         self._folder.mkdir(parents=True, exist_ok=True)
         with _locked(self._folder / "used", os.O_RDWR | os.O_CREAT) as counter:
             text = os.pread(counter, 32, 0).strip()
@@ -81,6 +85,7 @@ class DiskCache:
             if used + size > self._limit:
                 used = self._evict(int(0.9 * self._limit) - size)
             os.pwrite(counter, b"%32d" % (used + size), 0)
+            yield
 
     def _evict(self, max_bytes: int) -> int:
         """Remove the least recently used pieces down to `max_bytes`, and return the bytes left."""
